@@ -19,7 +19,7 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn push(&mut self, report: Report) {
-        self.has_urgent |= !matches!(report, Report::Started { .. } | Report::Ended { .. });
+        self.has_urgent |= !report.is_routine();
         match (self.unsent.back_mut(), report) {
             // Returns of one job are merged, since the controller goes through the host's whole
             // prefetch queue for each.

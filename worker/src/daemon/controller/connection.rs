@@ -106,6 +106,10 @@ impl Connection {
         self.is_joined
     }
 
+    pub fn is_resting(&self, now: Instant) -> bool {
+        self.rest_until.is_some_and(|end| now < end)
+    }
+
     pub fn opened_at(&self) -> Instant {
         self.opened_at
     }

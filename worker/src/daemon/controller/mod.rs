@@ -62,6 +62,10 @@ impl ControllerLink {
         self.connection.as_ref().is_some_and(Connection::is_joined)
     }
 
+    pub fn is_resting(&self, now: Instant) -> bool {
+        self.connection.as_ref().is_some_and(|connection| connection.is_resting(now))
+    }
+
     pub fn has_ever_joined(&self) -> bool {
         self.has_ever_joined
     }

@@ -64,7 +64,10 @@ impl Daemon {
     /// Sends the renewal of the lease, the reports, the offer and the relayed answers that are due.
     pub(super) fn send_to_controller(&mut self) {
         let now = self.now;
-        if let Some(left) = self.lease.poll_renewal(uptime()) {
+        // A resting worker runs nothing that needs the lease, so the renewal waits for its next heartbeat.
+        if !self.controller.is_resting(now)
+            && let Some(left) = self.lease.poll_renewal(uptime())
+        {
             self.controller.send(&Request::RenewLease(left), now);
         }
         self.controller.send_reports(&mut self.attempts, self.shutdown.is_handing_over(), now);

@@ -126,9 +126,10 @@ impl Daemon {
     }
 
     fn deadline(&self) -> Option<Instant> {
+        let renewal = self.lease.deadline().filter(|_| !self.controller.is_resting(self.now));
         let deadlines = [
             self.controller.deadline(self.may_dial()),
-            self.lease.deadline().map(|due| Instant::now() + due.saturating_sub(lease::uptime())),
+            renewal.map(|due| Instant::now() + due.saturating_sub(lease::uptime())),
             self.launcher.deadline(),
             self.streams.deadline(),
             self.pool.deadline(),
