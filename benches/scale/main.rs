@@ -350,7 +350,8 @@ fn main() {
         ("workers", |share| workers(most_workers() / share, 1)),
         ("slots", |share| workers(1000 / share, 32)),
         ("gang", |share| gang::run(16_384 / share)),
-        ("huge", |share| huge::run(100_000 / share)),
+        ("huge", |share| huge::alone(100_000 / share)),
+        ("failover", |share| huge::failover(100_000 / share)),
     ] {
         shares.iter().copied().filter(|_| is_wanted(name)).for_each(part);
     }

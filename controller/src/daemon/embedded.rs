@@ -19,24 +19,30 @@ pub struct EmbeddedController {
 }
 
 impl EmbeddedController {
-    /// Starts the lone controller of a settings file, and waits until it leads.
-    pub fn start(file: &Path) -> anyhow::Result<Self> {
-        let (paths, reloader) =
-            (Paths { config: Some(file.into()), state_dir: None }, Reloader(Some(file.into())));
-        let config = paths.read_config()?;
+    /// The arguments are those of `xced`: `--config`, `--state-dir` and `--access`.
+    pub fn start(file: &Path, folder: &Path, access: Option<&Path>) -> anyhow::Result<Self> {
+        let paths = Paths { config: Some(file.into()), state_dir: Some(folder.into()) };
+        let (config, reloader) = (paths.read_config()?, Reloader(Some(file.into())));
         let folder = paths.folder(&config)?;
         let hooks = LifecycleHooks::new(config.hooks.clone(), &reloader, &folder)?.runner;
         let (sender, events) = crossbeam_channel::unbounded();
-        let embedded = Self {
-            controller: Controller::start(&config, &folder, None, reloader, hooks, sender)?,
-            events,
-        };
-        while !embedded.controller.leads() {
-            if let Event::Failed(error) = embedded.events.recv()? {
+        let controller = Controller::start(&config, &folder, access, reloader, hooks, sender)?;
+        Ok(Self { controller, events })
+    }
+
+    /// Fails if the controller has failed.
+    pub fn leads(&self) -> anyhow::Result<bool> {
+        for event in self.events.try_iter() {
+            if let Event::Failed(error) = event {
                 return Err(error);
             }
         }
-        Ok(embedded)
+        Ok(self.controller.leads())
+    }
+
+    /// Ends the controller as a failed disk would, with no hand-over and no snapshot.
+    pub fn crash(self) {
+        let _ = self.controller.shared.reports.send(Err(anyhow::anyhow!("it was told to crash")));
     }
 
     pub fn transport(&self) -> std::io::Result<InProcessTransport> {

@@ -42,6 +42,14 @@ impl Group {
 
     /// With a network, each controller is on the machine of its name.
     pub fn start_on(network: Option<Network>, settings: &str) -> Self {
+        let mut group = Self::unstarted(network, settings);
+        TRIO.iter().for_each(|name| group.launch(name));
+        group.wait_until_level(3);
+        group
+    }
+
+    /// Writes the settings and the access files.
+    pub fn unstarted(network: Option<Network>, settings: &str) -> Self {
         let mut text = settings.to_owned();
         for name in TRIO {
             let address =
@@ -53,8 +61,6 @@ impl Group {
         group.network = network;
         group.write("group.conf", text);
         Ran::of(group.command("xced").args("init -c group.conf --out state".split(' '))).ok();
-        TRIO.iter().for_each(|name| group.launch(name));
-        group.wait_until_level(3);
         group
     }
 
