@@ -32,8 +32,8 @@ const WAKER: Token = Token(usize::MAX - 1);
 const CROWDED_HANDSHAKE_LIMIT: Duration = Duration::from_secs(2);
 /// Closing with unread input resets the connection, so a peer first gets time to read why.
 const LINGER: Duration = Duration::from_secs(1);
-/// How long an answer that may be delayed waits for another frame, before the wheel's rounding.
-const ACKNOWLEDGEMENT_DELAY: Duration = Duration::from_millis(20);
+/// How long an acknowledgement waits for another frame. A busy controller may take this long to fill a slot.
+const ACKNOWLEDGEMENT_DELAY: Duration = Duration::from_millis(200);
 
 pub struct EventLoop {
     poll: Poll,
