@@ -20,6 +20,8 @@ use super::{Gang, Member, MemberPhase};
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
     pub number: u32,
+    /// The shape's requirements are stored with the job's whole map of attempts.
+    #[serde(serialize_with = "super::stored_attempts::serialize_shape")]
     pub shape: Arc<Shape>,
     /// The host that history names: the first member's, or the one on which the attempt failed.
     pub host: String,

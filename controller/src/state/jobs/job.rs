@@ -61,6 +61,7 @@ pub struct UnmetDependency {
 pub struct JobProgress {
     /// The elements that a worker has, by index. A snapshot or a listing shares them with the state, or the
     /// next change to one would copy them all.
+    #[serde(with = "super::stored_attempts")]
     pub attempts: OrdMap<u32, Arc<Attempt>>,
     /// The elements that have had at least one attempt.
     pub tried: IndexSet,

@@ -15,6 +15,7 @@ mod member;
 mod pending_reason;
 mod step_placement;
 mod steps;
+mod stored_attempts;
 mod table;
 mod variants;
 pub mod view;
