@@ -48,12 +48,20 @@ impl ClusterConf {
     pub fn select_hosts(&self, list: &[String], known: &[&str]) -> Result<Vec<String>, Fault> {
         let entries = expand_all(list)?;
         check_groups(&entries, &self.host_groups)?;
-        let (mut hosts, mut seen) = (Vec::new(), BTreeSet::new());
-        for entry in &entries {
-            let matches = |host: &&str| self.lists_host(std::slice::from_ref(entry), host);
-            let found = match is_pattern(entry) {
-                true => known.iter().copied().filter(matches).collect(),
-                false => vec![entry.as_str()],
+        // A list may have thousands of patterns, so each distinct one looks only at its own matches.
+        let mut by_name = Vec::from_iter(0..known.len());
+        by_name.sort_by_key(|&position| known[position]);
+        let (mut hosts, mut seen, mut seen_entries) =
+            (Vec::new(), BTreeSet::new(), BTreeSet::new());
+        for entry in entries.iter().filter(|entry| seen_entries.insert(entry.as_str())) {
+            let found = if let Some(name) = entry.strip_prefix('@') {
+                let group = self.host_groups.iter().find(|group| group.name == name);
+                let is_member = |host: &&str| group.is_some_and(|group| group.contains(host));
+                known.iter().copied().filter(is_member).collect()
+            } else if let Some(prefix) = entry.strip_suffix('*') {
+                with_prefix(known, &by_name, prefix)
+            } else {
+                vec![entry.as_str()]
             };
             if found.is_empty() {
                 return Err(FaultKind::NotFound.because(format!("no host matches {entry:?}")));
@@ -62,6 +70,15 @@ impl ClusterConf {
         }
         Ok(hosts)
     }
+}
+
+/// The hosts that start with `prefix`, in their own order. `by_name` has their positions, sorted by name.
+fn with_prefix<'a>(hosts: &[&'a str], by_name: &[usize], prefix: &str) -> Vec<&'a str> {
+    let rest = &by_name[by_name.partition_point(|&position| hosts[position] < prefix)..];
+    let count = rest.partition_point(|&position| hosts[position].starts_with(prefix));
+    let mut positions = rest[..count].to_vec();
+    positions.sort_unstable();
+    positions.into_iter().map(|position| hosts[position]).collect()
 }
 
 fn expand_item(item: &str, most: usize) -> Option<Vec<String>> {
@@ -147,7 +164,7 @@ mod tests {
 
     #[test]
     fn groups_and_prefixes_pick_among_the_known_hosts() {
-        let group = GroupConf { name: "east".into(), members: vec!["g*".into(), "n2".into()] };
+        let group = GroupConf { name: "east".into(), members: expand("g*,n2").unwrap().into() };
         let conf = ClusterConf { host_groups: vec![group], ..ClusterConf::default() };
         let select = |list: &str| conf.select_hosts(&[list.into()], &["g1", "n1", "n2"]);
         assert_eq!(select("n[2-3],@east,n*").unwrap(), ["n2", "n3", "g1", "n1"]);
@@ -156,6 +173,16 @@ mod tests {
             select("@eats").unwrap_err().text,
             "there is no group \"eats\"; did you mean `east`?"
         );
+    }
+
+    #[test]
+    fn thousands_of_prefixes_pick_each_host_once_and_in_the_known_order() {
+        let mut names = expand("m1,n[00001-16384],o1").unwrap();
+        names.reverse();
+        let known = Vec::from_iter(names.iter().map(String::as_str));
+        let mut list = vec!["n*".to_owned(); 16_384];
+        list.push("n[00001-16384]*".into());
+        assert_eq!(ClusterConf::default().select_hosts(&list, &known).unwrap(), known[1..=16_384]);
     }
 
     #[test]

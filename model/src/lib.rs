@@ -17,6 +17,7 @@ pub mod json;
 pub mod limits;
 pub mod load;
 pub mod metrics;
+mod name_list;
 pub mod notify;
 pub mod provision;
 mod queue_limits;
@@ -33,6 +34,7 @@ pub mod worker_settings;
 pub use bstr::{BStr, BString};
 pub use ids::{AttemptId, JobId, JobRef};
 pub use indexes::IndexSet;
+pub use name_list::NameList;
 pub use time::Timestamp;
 
 /// A value that a user wrote and that cannot be used. The text says why, and what would do.

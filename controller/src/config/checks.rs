@@ -141,7 +141,8 @@ impl Config {
         for (position, (table, key, list)) in queues.enumerate().chain(groups.enumerate()) {
             // Other lists stay as they are, since expanding would hide an empty name from the checks.
             if list.iter().any(|entry| entry.contains('[')) {
-                let expanded = xce_model::hostlist::expand_all(list).map(|hosts| *list = hosts);
+                let expanded =
+                    xce_model::hostlist::expand_all(list).map(|hosts| *list = hosts.into());
                 at(&[&table, &position, &key], expanded)?;
             }
         }

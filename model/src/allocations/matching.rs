@@ -117,9 +117,7 @@ impl ClusterConf {
     /// Whether the host with this name and offer meets a job's `--require`.
     pub fn host_meets(&self, wanted: &Requirement, host: &str, offer: &Offer) -> bool {
         match wanted.label.as_str() {
-            Requirement::HOST_LABEL => {
-                wanted.values.lists_host(host, &self.host_groups) != wanted.negated
-            }
+            Requirement::HOST_LABEL => self.lists_host(&wanted.values, host) != wanted.negated,
             _ => wanted.is_met_among(|key| offer.label(key, host)),
         }
     }

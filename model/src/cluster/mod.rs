@@ -13,7 +13,7 @@ use crate::notify::NotifyConf;
 use crate::provision::ProvisionerConf;
 use crate::text::check_name;
 use crate::units::{Gpus, Size, Span};
-use crate::{Invalid, Timestamp, invalid};
+use crate::{Invalid, NameList, Timestamp, invalid};
 
 pub use info::{CandidateInfo, ClusterInfo, QueueInfo, ResourceInfo};
 
@@ -201,7 +201,7 @@ pub struct QueueConf {
     /// What this queue's jobs do to running jobs of lower queues that are in their way.
     pub preempt: Option<Preempt>,
     pub users: Vec<String>,
-    pub hosts: Vec<String>,
+    pub hosts: NameList,
     pub default_time: Option<Span>,
     pub default_mem: Option<Size>,
     pub max_time: Option<Span>,
@@ -281,7 +281,7 @@ pub struct ResourceConf {
 #[serde(deny_unknown_fields)]
 pub struct GroupConf {
     pub name: String,
-    pub members: Vec<String>,
+    pub members: NameList,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -358,18 +358,22 @@ impl ClusterConf {
 
     /// Whether a list of users, patterns and `@groups` includes this user. An empty list does not.
     pub fn lists_user(&self, list: &[String], user: &str) -> bool {
-        lists(list, &self.user_groups, user)
+        let is_member = |group: &GroupConf, name| group.name == name && group.contains(user);
+        list.iter().any(|entry| match entry.strip_prefix('@') {
+            Some(name) => self.user_groups.iter().any(|group| is_member(group, name)),
+            None => matches_pattern(entry, user),
+        })
     }
 
     /// Whether a list of hosts, patterns and `@groups` includes this host. An empty list does not.
-    pub fn lists_host(&self, list: &[String], host: &str) -> bool {
-        lists(list, &self.host_groups, host)
+    pub fn lists_host(&self, list: &NameList, host: &str) -> bool {
+        list.includes(host, &self.host_groups)
     }
 
     /// Whether the queue's jobs may run on this host.
     pub fn queue_uses(&self, queue: &str, host: &str) -> bool {
-        let hosts = self.queue(queue).map_or(&[][..], |queue| &queue.hosts);
-        hosts.is_empty() || self.lists_host(hosts, host)
+        let hosts = self.queue(queue).map(|queue| &queue.hosts);
+        hosts.is_none_or(|hosts| hosts.is_empty() || self.lists_host(hosts, host))
     }
 
     /// The position in `resources` of the count of `name` that jobs on `host` draw on.
@@ -385,7 +389,7 @@ impl ClusterConf {
 
 impl GroupConf {
     pub fn contains(&self, name: &str) -> bool {
-        self.members.iter().any(|member| matches_pattern(member, name))
+        self.members.includes(name, &[])
     }
 }
 
@@ -393,19 +397,12 @@ fn matches_pattern(pattern: &str, name: &str) -> bool {
     pattern.strip_suffix('*').map_or(pattern == name, |prefix| name.starts_with(prefix))
 }
 
-fn lists(list: &[String], groups: &[GroupConf], name: &str) -> bool {
-    list.iter().any(|entry| match entry.strip_prefix('@') {
-        Some(wanted) => groups.iter().any(|group| group.name == wanted && group.contains(name)),
-        None => matches_pattern(entry, name),
-    })
-}
-
 /// Hosts set aside for a time. A reservation with no users is for maintenance, and nothing runs
 /// there.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reservation {
     pub name: String,
-    pub hosts: Vec<String>,
+    pub hosts: NameList,
     pub users: Vec<String>,
     pub start: Timestamp,
     pub end: Timestamp,

@@ -46,7 +46,7 @@ pub use option_values::{
 pub use options::{JobOption, Mutability, Options};
 pub use outcome::{Ending, Exit, FirstFailure, Outcome, StopCause, TaskFailure};
 pub use parse::{OPTIONS, OptionSyntax, parse_option};
-pub use requirement::{LabelValues, Requirement};
+pub use requirement::Requirement;
 pub use revision::Revision;
 pub use roster::{MemberInfo, Roster, RosterEntry};
 pub use script::{JobScript, interpreter_words};

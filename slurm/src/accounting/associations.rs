@@ -36,7 +36,7 @@ fn named_users(conf: &ClusterConf) -> BTreeSet<String> {
                 conf.user_groups
                     .iter()
                     .filter(|it| it.name == name)
-                    .flat_map(|it| it.members.clone()),
+                    .flat_map(|it| it.members.to_vec()),
             ),
             Some(("%", name)) => users.extend(
                 Group::from_name(name).ok().flatten().into_iter().flat_map(|group| group.mem),

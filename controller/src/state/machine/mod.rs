@@ -204,7 +204,7 @@ impl State {
         match control {
             HostControl::Change { hosts, verb } => return self.apply_host_verb(&hosts, &verb),
             HostControl::Reserve { name, hosts, users, start, length } => {
-                let start = start.resolve(self.out.now);
+                let (hosts, start) = (hosts.into(), start.resolve(self.out.now));
                 let reservation = Reservation { name, hosts, users, start, end: start + length };
                 self.cluster.settings.reserve(reservation, &self.hosts, &mut self.out)?;
             }
