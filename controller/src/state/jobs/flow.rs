@@ -100,9 +100,37 @@ impl Jobs {
     }
 
     /// The steps of these stages that have not ended.
-    pub fn live_steps(&self, stages: &[FlowId]) -> Vec<JobId> {
+    fn live_steps(&self, stages: &[FlowId]) -> Vec<JobId> {
         let table = self.table().by_id();
         let steps = stages.iter().flat_map(|it| table.range(it.first..it.job(it.steps)));
         steps.filter(|(_, job)| job.ended_at.is_none()).map(|(&id, _)| id).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use xce_model::Timestamp;
+
+    use super::*;
+    use crate::state::digest::Digest;
+    use crate::state::jobs::{JobTable, Status};
+
+    #[test]
+    fn a_failure_looks_only_at_the_steps_that_may_wait() {
+        let (flow, now) = (FlowId { first: JobId(1), steps: 3 }, Timestamp(1));
+        let mut jobs = Jobs::new(JobTable::default(), now);
+        for (id, status) in [(1, Status::Running), (2, Status::Ready), (3, Status::Running)] {
+            let spec = Arc::new(JobSpec::command(["true"]).unwrap());
+            let mut job = Job::new(JobId(id), "ann", spec, Digest([0; 16]), now);
+            job.set_step(FlowStep { flow, ..FlowStep::default() });
+            job.results.set_one(0, status);
+            jobs.add(job, &Arc::default());
+            jobs.settle(JobId(id));
+        }
+        assert_eq!(jobs.take_waiting_steps(&[flow]), [JobId(2)]);
+        assert!(jobs.take_waiting_steps(&[flow]).is_empty());
+
+        jobs.edit(JobId(3)).results.set_one(0, Status::Blocked);
+        assert_eq!(jobs.take_waiting_steps(&[flow]), [JobId(3)]);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
-use xce_model::job::{Counts, Environment, JobState};
+use xce_model::job::{Counts, Environment, FlowId, JobState};
 use xce_model::shape::Shape;
 use xce_model::{AttemptId, BString, JobId, Timestamp};
 use xce_protocol::message::StepId;
@@ -64,6 +64,9 @@ pub struct Jobs {
     attached: BTreeSet<JobId>,
     /// Live jobs that have steps.
     with_steps: BTreeSet<JobId>,
+    /// The workflow steps that may have waiting elements: those that had some when they were last
+    /// settled, and those that have been edited since.
+    waiting_flow_steps: BTreeSet<JobId>,
     /// The jobs with `--mem auto` that wait for resources, by user and kind.
     auto_sized: BTreeSet<(Arc<String>, BString, JobId)>,
     /// The elements of live jobs, by queue.
@@ -83,6 +86,7 @@ impl Jobs {
             ended,
             attached,
             with_steps,
+            waiting_flow_steps: BTreeSet::new(),
             auto_sized: BTreeSet::new(),
             counts,
             interner,
@@ -163,12 +167,28 @@ impl Jobs {
         })
     }
 
+    /// The live steps of these stages that may have waiting elements. The caller must end those
+    /// elements, since a step is not returned again until it has been edited.
+    pub fn take_waiting_steps(&mut self, stages: &[FlowId]) -> Vec<JobId> {
+        let mut steps = Vec::new();
+        for stage in stages {
+            let ids = stage.first..stage.job(stage.steps);
+            steps.extend(self.waiting_flow_steps.extract_if(ids, |_| true));
+        }
+        steps.retain(|&id| self[id].ended_at.is_none());
+        steps
+    }
+
     /// Borrows a job for a change, and marks it unsettled. The job must be in memory.
     pub fn edit(&mut self, id: JobId) -> &mut Job {
         if self.unsettled.insert(id) {
             self.set_indexed(&self[id].clone(), false);
         }
-        Arc::make_mut(self.table.by_id.get_mut(&id).expect("the caller has looked the job up"))
+        let job = self.table.by_id.get_mut(&id).expect("the caller has looked the job up");
+        if job.spec.options.step().is_some() {
+            self.waiting_flow_steps.insert(id);
+        }
+        Arc::make_mut(job)
     }
 
     /// Borrows an attempt for a change. The attempt must be its element's current one.
@@ -197,6 +217,9 @@ impl Jobs {
         entry.or_insert_with(|| (environment.clone(), 0)).1 += 1;
         self.dependants.extend(DependencyEdge::all_of(&job));
         self.unsettled.insert(job.id);
+        if job.spec.options.step().is_some() {
+            self.waiting_flow_steps.insert(job.id);
+        }
         self.table.by_id.insert(job.id, job);
     }
 
@@ -252,6 +275,10 @@ impl Jobs {
 
     /// Enters a job in the indexes that follow its state, or takes it out while it is edited.
     fn set_indexed(&mut self, job: &Job, present: bool) {
+        if present && job.spec.options.step().is_some() {
+            let is_waiting = Status::WAITING.iter().any(|&status| job.results.count(status) > 0);
+            set_member(&mut self.waiting_flow_steps, job.id, is_waiting);
+        }
         if let Some(at) = job.ended_at {
             return set_member(&mut self.ended, (at, job.id), present);
         }
@@ -281,6 +308,7 @@ impl Jobs {
         assert_eq!((&self.dependants, &self.ended), (&other.dependants, &other.ended));
         assert_eq!((&self.attached, &self.with_steps), (&other.attached, &other.with_steps));
         assert_eq!(self.auto_sized, other.auto_sized);
+        assert_eq!(self.waiting_flow_steps, other.waiting_flow_steps);
     }
 }
 

@@ -101,7 +101,7 @@ impl State {
     fn stop_flow_of(&mut self, failed: &Job) {
         let Some(step) = failed.spec.options.step().filter(|step| !step.keep_going) else { return };
         let text = format!("step {} (job {}) failed", printable(failed.spec.name()), failed.id);
-        for id in self.jobs.live_steps(step.known_stages()) {
+        for id in self.jobs.take_waiting_steps(step.known_stages()) {
             let waiting = self.jobs[id].results.with_any(Status::WAITING);
             self.end_waiting(id, &waiting, Reason::new("dependency_failed", &text));
         }
