@@ -255,8 +255,8 @@ fn write(
             }
             Archived::Job(job, environment) => {
                 jobs.insert(job.id, &**job);
-                environments
-                    .insert(job.environment, (job.ended_at.unwrap_or_default().0, environment));
+                let (used_at, _) = environments.entry(job.environment).or_insert((0, environment));
+                *used_at = job.ended_at.unwrap_or_default().0.max(*used_at);
             }
         }
     }
@@ -264,8 +264,10 @@ fn write(
     postings.write(&transaction)?;
     for (digest, (used_at, environment)) in environments {
         let values = params![digest.0, used_at, seal(environment)];
+        // A job's end may be reported after the later end of another job with this environment.
         execute(
-            "INSERT INTO environments VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET used_at = ?2",
+            "INSERT INTO environments VALUES (?, ?, ?)
+                ON CONFLICT DO UPDATE SET used_at = max(used_at, excluded.used_at)",
             values,
         )?;
     }

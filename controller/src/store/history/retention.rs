@@ -292,4 +292,29 @@ mod tests {
         history.trim(limits, end + limits.max_age.0 + Duration::from_secs(1)).unwrap();
         assert_eq!(history.read(|history| history.job(JobId(1))).unwrap(), None);
     }
+
+    #[test]
+    fn a_late_report_of_an_early_end_does_not_age_an_environment() {
+        let folder = tempfile::tempdir().unwrap();
+        let (history, early) = (History::open(folder.path()).unwrap(), Timestamp(1 << 50));
+        let late = early + Duration::from_secs(86_400);
+        let ended = |id, end| {
+            let spec = JobSpec::command(["true"]).unwrap();
+            let mut job = Job::new(JobId(id), "ann", spec.into(), Digest([1; 16]), early);
+            job.ended_at = Some(end);
+            Archived::Job(job.into(), Arc::default())
+        };
+        history.add(1, vec![ended(1, late), ended(2, early)]);
+        history.flush().unwrap();
+        history.add(2, vec![ended(3, early)]);
+        history.flush().unwrap();
+
+        let kept_at = |now| -> u64 {
+            history.trim(HistoryConf::default(), now).unwrap();
+            let sql = "SELECT count(*) FROM environments";
+            history.writer.lock().query_row(sql, [], |row| row.get(0)).unwrap()
+        };
+        assert_eq!(kept_at(late + ENVIRONMENT_LIFE), 1);
+        assert_eq!(kept_at(late + ENVIRONMENT_LIFE + Duration::from_secs(1)), 0);
+    }
 }
