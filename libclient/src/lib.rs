@@ -47,7 +47,7 @@ pub use flows::{Flow, Graph};
 pub use jobs::{JobPage, JobPages, Resubmission, calling_job, runs_in};
 pub use members::calling_member;
 pub use output::{
-    HOST_AWAY_PAUSE, JobLog, LogSource, OutputPosition, OutputProgress, member_output,
+    HOST_AWAY_PAUSE, JobLog, LogSource, OutputPosition, OutputProgress, ReadAhead, member_output,
 };
 pub use pending_answer::Pending;
 pub use results::ResultPages;

@@ -11,7 +11,9 @@ use xce_model::JobRef;
 use xce_model::fault::FaultKind;
 use xce_model::limits::CHUNK_BYTES;
 use xce_protocol::message::Stream;
-use xceclient::{Client, Error, HOST_AWAY_PAUSE, LogSource, OutputPosition, OutputProgress};
+use xceclient::{
+    Client, Error, HOST_AWAY_PAUSE, LogSource, OutputPosition, OutputProgress, ReadAhead,
+};
 
 use super::job_id;
 use crate::blocking::blocking;
@@ -134,8 +136,10 @@ async fn copy(
     follow: bool,
     sink: BodySender,
 ) -> Result<(), Problem> {
+    let mut ahead = ReadAhead::default();
     loop {
-        match client.read_output(&position).await.map(|answer| position.advance(answer)) {
+        let answer = ahead.read(&client, &position).await;
+        match ahead.advance(&mut position, answer) {
             Ok(OutputProgress::Bytes(_, bytes)) => sink.send(Vec::from(bytes)).await,
             Ok(OutputProgress::More) => {}
             Ok(OutputProgress::End) => return Ok(()),

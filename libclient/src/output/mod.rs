@@ -1,5 +1,7 @@
 //! Reading a job's output, across its attempts.
 
+mod read_ahead;
+
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
@@ -19,6 +21,8 @@ use xce_model::limits::CHUNK_BYTES;
 use xce_model::{JobRef, invalid};
 use xce_protocol::message::{OutputChunk, ReadOutput, Reply, Request, Stream};
 use xce_system::user_name;
+
+pub use read_ahead::ReadAhead;
 
 use crate::pending_answer::expecting;
 use crate::{Client, Pending, Result};
@@ -153,7 +157,15 @@ impl Client {
             _ => Err(not_kept("was told to discard that output"))?,
         };
         let position = OutputPosition::in_file(id, stream, follow);
-        Ok(JobLog { client: self.clone(), position, stream, path, host: None, local: None })
+        Ok(JobLog {
+            client: self.clone(),
+            position,
+            ahead: ReadAhead::default(),
+            stream,
+            path,
+            host: None,
+            local: None,
+        })
     }
 }
 
@@ -167,6 +179,7 @@ pub enum LogSource {
 pub struct JobLog {
     client: Client,
     position: OutputPosition,
+    ahead: ReadAhead,
     stream: Stream,
     path: BString,
     /// Where the file is, if not on the host of the latest attempt.
@@ -243,12 +256,11 @@ impl JobLog {
                 return read
                     .map_err(|cause| crate::Error::system(&format!("read {}", self.path), cause));
             }
-            match self.client.read_output(&self.position).wait() {
-                Ok(answer) => match self.position.advance(answer) {
-                    OutputProgress::Bytes(_, bytes) => return Ok(Some(bytes)),
-                    OutputProgress::More => {}
-                    OutputProgress::End => return Ok(None),
-                },
+            let answer = self.ahead.read(&self.client, &self.position).wait();
+            match self.ahead.advance(&mut self.position, answer) {
+                Ok(OutputProgress::Bytes(_, bytes)) => return Ok(Some(bytes)),
+                Ok(OutputProgress::More) => {}
+                Ok(OutputProgress::End) => return Ok(None),
                 Err(error) if error.is(FaultKind::HostAway) => self.handle_host_away()?,
                 Err(error) => return Err(error),
             }
