@@ -1,6 +1,7 @@
 //! The options that every `xcectl` command takes.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
 use xce_model::units::{LONGEST_DURATION, Span};
@@ -22,19 +23,17 @@ pub struct GlobalOptions {
 
 impl GlobalOptions {
     pub fn client(&self) -> xceclient::Result<Client> {
-        let connect_timeout = self.connect_timeout.map(|span| span.0);
-        Client::new(Settings {
-            access: self.access.clone(),
-            connect_timeout,
-            ..Settings::default()
-        })
+        self.client_with(None)
     }
 
     /// A client that, inside a job, waits out any absence of the controller, since giving up would
     /// fail the job.
     pub fn patient_client(&self) -> xceclient::Result<Client> {
-        let in_job = || xceclient::calling_job().ok().map(|_| LONGEST_DURATION);
-        let connect_timeout = self.connect_timeout.map(|span| span.0).or_else(in_job);
+        self.client_with(xceclient::calling_job().is_ok().then_some(LONGEST_DURATION))
+    }
+
+    fn client_with(&self, default_timeout: Option<Duration>) -> xceclient::Result<Client> {
+        let connect_timeout = self.connect_timeout.map(|span| span.0).or(default_timeout);
         Client::new(Settings {
             access: self.access.clone(),
             connect_timeout,

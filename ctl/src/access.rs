@@ -119,15 +119,15 @@ impl AccessCommand {
             Self::Revoke { credential, user, host, keep_issued } => {
                 let one = credential.map(|given| id_of(&given)).transpose()?.map(Revocation::One);
                 let mut revocations = Vec::from_iter(one.or(user.map(Revocation::User)));
+                let hosts = if host.is_some() { client.hosts()? } else { Vec::new() };
+                let known = Vec::from_iter(hosts.iter().map(|host| host.name.as_str()));
                 if let Some(list) = host {
-                    let hosts = client.hosts()?;
-                    let known = Vec::from_iter(hosts.iter().map(|host| host.name.as_str()));
                     let named = client.conf().wait()?.select_hosts(&[list], &known)?;
                     revocations.extend(named.into_iter().map(Revocation::Host));
                 }
                 ensure!(!revocations.is_empty(), "name what to revoke");
                 for revocation in revocations {
-                    let is_known = is_known(&client, &revocation)?;
+                    let is_known = is_known(&client, &revocation, &known)?;
                     client.revoke(revocation.clone(), keep_issued).wait()?;
                     if !is_known {
                         print::note(
@@ -178,11 +178,11 @@ fn replace_ca(client: &Client, own: &Path) -> anyhow::Result<()> {
 }
 
 /// Whether the cluster has seen the host or user. It keeps no list of what it has issued, so even a
-/// misspelt name can be revoked, and deserves a warning.
-fn is_known(client: &Client, revocation: &Revocation) -> xceclient::Result<bool> {
+/// misspelt name can be revoked, and deserves a warning. `hosts` must be sorted.
+fn is_known(client: &Client, revocation: &Revocation, hosts: &[&str]) -> xceclient::Result<bool> {
     Ok(match revocation {
         Revocation::One(_) => true,
-        Revocation::Host(name) => client.hosts()?.iter().any(|host| host.name == *name),
+        Revocation::Host(name) => hosts.binary_search(&name.as_str()).is_ok(),
         Revocation::User(name) => {
             let filter = Filter { user: Some(name.clone()), all: true, ..Filter::default() };
             client.jobs(filter).limit(1).next().transpose()?.is_some()

@@ -6,6 +6,7 @@
 //! [`StepRequest`] is safe to repeat, so a step notices no failover.
 
 use std::fmt;
+use std::mem::discriminant;
 use std::sync::Arc;
 
 use bstr::BString;
@@ -90,7 +91,14 @@ impl StepShape {
         }) {
             return Err(invalid!("a task set can ask only for CPUs, memory and GPUs"));
         }
-        if options().any(|one| options().any(|other| one.excludes(other))) {
+        // A request may repeat its options thousands of times, so only one of each kind is compared.
+        let mut kinds = Vec::<&JobOption>::new();
+        for option in options() {
+            if kinds.iter().all(|&known| discriminant(known) != discriminant(option)) {
+                kinds.push(option);
+            }
+        }
+        if kinds.iter().any(|one| kinds.iter().any(|other| one.excludes(other))) {
             return Err(invalid!(
                 "ask for memory and GPUs either for each task or for each host, not both"
             ));

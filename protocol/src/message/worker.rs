@@ -167,7 +167,7 @@ pub enum Order {
     Timing(Timing),
     /// A client's [`super::ReadOutput`]. Answered with a [`Relay`].
     Read { relay: u64, source: OutputSource, cursor: OutputCursor, wait: bool },
-    /// A client's [`super::Input`]. Answered with a [`Relay`].
+    /// A client's [`super::JobInput`]. Answered with a [`Relay`].
     Write { relay: u64, attempt: AttemptId, data: InputData },
     /// The client no longer waits for this relay. All relays also end with their connection.
     Abandon { relay: u64 },
