@@ -240,6 +240,20 @@ pub enum Change {
     },
 }
 
+impl Change {
+    /// The shape that the change carries, if it has one.
+    pub fn shape(&self) -> Option<&Shape> {
+        match self {
+            Self::Demand(Demand { shape, .. })
+            | Self::Allocated(Allocation { shape, .. })
+            | Self::PrefetchQueue { queue: Some(PrefetchQueue { shape, .. }), .. }
+            | Self::ElasticBounds { bounds: Some(ElasticBounds { shape, .. }), .. }
+            | Self::Restarting { claim: Some(RestartClaim { shape, .. }), .. } => Some(shape),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Decision {
     /// Starts the demand's first `count` elements.

@@ -207,6 +207,16 @@ fn xce_scheduler_backfills_preempts_and_gives_its_reasons() {
 }
 
 #[test]
+fn a_feed_of_jobs_with_long_host_lists_is_cut_into_pages() {
+    let cluster = cluster_for_scheduler(80, LENIENT);
+    let _scheduler = spawn(&cluster, "outside");
+    wait_for_charge(&cluster, Some("outside"));
+    cluster.done(quick(&cluster, "--array 1-80 --stdout none --require host!=gone[00001-25000]"));
+    cluster.done(quick(&cluster, ""));
+    assert!(!cluster.controller().log().contains("has left"));
+}
+
+#[test]
 fn a_standby_follows_a_killed_scheduler_and_the_built_in_one_follows_that() {
     let cluster = cluster_for_scheduler(1, LENIENT);
     let first = spawn(&cluster, "first");

@@ -16,7 +16,7 @@ use crate::shared::Trigger;
 
 /// The limit on one reason, which is enough to quote a label in the text and again in the facts.
 const REASON_BYTES: usize = 3 * LABEL_BYTES;
-const CHANGES_PER_PAGE: usize = 2000;
+
 impl Context<'_> {
     pub(super) fn join_as_scheduler(&self, name: String) -> Handled {
         let identity = &self.peer.identity;
@@ -42,10 +42,8 @@ impl Context<'_> {
         // The lock is held throughout, or a page could end in the middle of a batch and claim to be
         // the last.
         let live = self.shared.live.read();
-        let (mut changes, more) = self
-            .shared
-            .external
-            .with(self.peer, |scheduler| scheduler.take_changes(CHANGES_PER_PAGE))?;
+        let (mut changes, more) =
+            self.shared.external.with(self.peer, |scheduler| scheduler.take_changes())?;
         if changes.is_empty() && wait {
             return Ok(Action::Park { trigger: Trigger::Anything, seen: live.applied.index });
         }

@@ -8,13 +8,17 @@ use std::collections::{BTreeMap, VecDeque};
 use parking_lot::Mutex;
 use xce_model::JobId;
 use xce_model::fault::{Fault, FaultKind};
-use xce_model::job::Explanation;
+use xce_model::job::{Explanation, Requirement};
+use xce_model::limits::FRAME_BYTES;
 use xce_model::scheduler_interface::Change;
 
 use crate::net::{EndpointId, Peer};
 
 /// A scheduler that falls this much further behind than it was when it joined is dropped.
 const MOST_UNREAD: usize = 1 << 20;
+const PAGE_CHANGES: usize = 2000;
+/// Each change repeats its job's lists of hosts, so a page of few changes could outgrow a frame.
+const PAGE_REQUIREMENT_BYTES: usize = FRAME_BYTES / 4;
 
 #[derive(Default)]
 pub struct ExternalScheduler(Mutex<Option<InCharge>>);
@@ -95,9 +99,17 @@ impl InCharge {
         self.unread = all;
     }
 
-    /// Returns up to `most` changes, and whether more are waiting.
-    pub fn take_changes(&mut self, most: usize) -> (Vec<Change>, bool) {
-        let changes = self.unread.drain(..self.unread.len().min(most)).collect();
-        (changes, !self.unread.is_empty())
+    /// Returns a page of changes, and whether more are waiting.
+    pub fn take_changes(&mut self) -> (Vec<Change>, bool) {
+        let (mut page, mut bytes) = (Vec::new(), 0);
+        while page.len() < PAGE_CHANGES
+            && bytes < PAGE_REQUIREMENT_BYTES
+            && let Some(change) = self.unread.pop_front()
+        {
+            let requirements = change.shape().map_or(&[][..], |shape| &shape.requirements);
+            bytes += requirements.iter().map(Requirement::list_bytes).sum::<usize>();
+            page.push(change);
+        }
+        (page, !self.unread.is_empty())
     }
 }

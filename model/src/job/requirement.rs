@@ -50,7 +50,7 @@ impl Requirement {
     }
 
     /// The length of the values, with a comma between each two.
-    pub(super) fn list_bytes(&self) -> usize {
+    pub fn list_bytes(&self) -> usize {
         self.values.iter().map(|value| value.len() + 1).sum::<usize>().saturating_sub(1)
     }
 
