@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs::{self, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use xce_model::job::Digest;
@@ -104,7 +104,7 @@ impl Store {
         garbage.extend(runs.filter(|run| run.age() >= log_life && is_over(run)));
 
         for CacheFile { path, found } in garbage {
-            trimmed.freed.0 += found.len();
+            trimmed.freed.0 += if found.is_dir() { bytes_below(&path) } else { found.len() };
             let remove = if found.is_dir() { fs::remove_dir_all } else { fs::remove_file };
             match if retention.dry_run { Ok(()) } else { remove(&path) } {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
@@ -129,4 +129,9 @@ impl Store {
         };
         Ok(entries.flatten().filter_map(item).collect())
     }
+}
+
+fn bytes_below(folder: &Path) -> u64 {
+    let entries = walkdir::WalkDir::new(folder).into_iter().flatten();
+    entries.filter_map(|entry| entry.metadata().ok()).map(|found| found.len()).sum()
 }

@@ -10,6 +10,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use xce_model::JobId;
+use xce_model::fault::FaultKind;
 use xce_model::job::{Environment, JobSpec};
 
 use crate::io::spawn_without_signals;
@@ -155,7 +156,7 @@ impl Sender {
     /// A submission is refused whole, so it is halved until each refusal is one job's own.
     fn send(&self, jobs: &[JobSpec]) {
         match self.client.submit_in(self.environment.clone(), jobs.into()).wait() {
-            Err(Error::Refused(_) | Error::Invalid(_)) if jobs.len() > 1 => {
+            Err(error) if jobs.len() > 1 && may_concern_one_job(&error) => {
                 let (first, second) = jobs.split_at(jobs.len() / 2);
                 self.send(first);
                 self.send(second);
@@ -168,5 +169,14 @@ impl Sender {
     fn answer(&self, answers: impl Iterator<Item = Result<JobId>>) {
         self.shared.lock().answers.extend(answers);
         self.shared.has_progressed.notify_all();
+    }
+}
+
+/// A busy controller or a full disk would refuse each half too, and the busy one only after another timeout.
+fn may_concern_one_job(error: &Error) -> bool {
+    match error {
+        Error::Refused(fault) => !matches!(fault.kind, FaultKind::Again | FaultKind::NoSpace),
+        Error::Invalid(_) => true,
+        _ => false,
     }
 }

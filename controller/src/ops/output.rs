@@ -6,6 +6,7 @@ use xce_model::job::paths::Destination;
 use xce_model::job::{AttemptInfo, MemberInfo};
 use xce_model::limits::CHUNK_BYTES;
 use xce_model::{AttemptId, JobRef, invalid};
+use xce_protocol::codec::level::FIRST_LEVEL;
 use xce_protocol::message::{
     InputData, JobInput, Order, OutputChunk, OutputSource, ReadOutput, Reply, StepRequest, Stream,
 };
@@ -91,12 +92,16 @@ impl Context<'_> {
         let attempt = AttemptId { job: job.id, index, number, member };
         let other = read.through.as_ref().filter(|_| !self.shared.workers.is_connected(&host));
         let host = other.map_or(Ok(host), |other| self.stand_in(&job, other))?;
-        let (source, wait) = (
-            OutputSource { attempt, user: job.user.to_string(), streams, tail: read.tail },
-            read.wait,
-        );
+        // A worker that is too old for `tail` would refuse the order, and so sends the whole file.
+        let tail = read.tail.filter(|_| self.worker_level(&host) > FIRST_LEVEL);
+        let source = OutputSource { attempt, user: job.user.to_string(), streams, tail };
+        let wait = read.wait;
         let order = Box::new(move |relay| Order::Read { relay, source, cursor, wait });
         self.relay_to(host, order, wait && current.is_some(), seen)
+    }
+
+    fn worker_level(&self, host: &str) -> u16 {
+        self.shared.live.read().state.hosts().get(host).map_or(FIRST_LEVEL, |it| it.offer.level)
     }
 
     /// A worker reads as the job's owner, so it may stand in only where the job could have run.

@@ -205,7 +205,7 @@ impl Daemon {
         {
             self.controller.send(&Request::Update(UpdateRequest::GpuReadings(readings)), self.now);
         }
-        self.pool.send_to_busy(Command::GpuSamples(samples));
+        self.pool.send_samples(Command::GpuSamples(samples));
     }
 
     /// The host is closed while its health check or an epilog fails, while it cannot launch jobs, and

@@ -219,10 +219,13 @@ impl Pool {
         }
     }
 
-    pub fn send_to_busy(&mut self, command: Command) {
+    /// Sends samples to the busy shepherds. One that has stopped reading gets none, or they would pile up.
+    pub fn send_samples(&mut self, command: Command) {
         let message = ToShepherd::Command(command);
         for key in Vec::from_iter(self.busy.values().copied()) {
-            self.send_to(key, &message);
+            if !self.shepherds[key].channel.has_backlog() {
+                self.send_to(key, &message);
+            }
         }
     }
 
