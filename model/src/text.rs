@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::limits::NAME_BYTES;
+use crate::limits::{LABEL_BYTES, NAME_BYTES};
 use crate::{Invalid, invalid};
 
 /// Text that can do nothing to a terminal: control characters, marks that reorder text, and bytes
@@ -21,6 +21,11 @@ pub fn printable(bytes: impl AsRef<[u8]>) -> String {
         }
     }
     text
+}
+
+/// Cuts a text that came from a worker to the limit for labels.
+pub fn clip(text: &str) -> String {
+    text[..text.floor_char_boundary(LABEL_BYTES)].into()
 }
 
 /// Whether a terminal would act on this character instead of showing it.

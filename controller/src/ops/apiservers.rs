@@ -9,21 +9,13 @@ use xce_model::text::check_name;
 use xce_model::units::Span;
 use xce_model::user_policy::is_root;
 use xce_model::{Timestamp, invalid};
-use xce_protocol::message::{Forward, Opcode, Reply, Request};
+use xce_protocol::message::Reply;
 use xce_protocol::net::Validity;
 
 use super::{Action, Context, Handled};
 use crate::shared::Trigger;
 use crate::state::{Command, TrustChange};
 use crate::tokens::{OpenedToken, TokenMint};
-
-/// Decodes the request that an API server has forwarded.
-pub(super) fn unwrap_forwarded(Forward { opcode, body, .. }: &Forward) -> Result<Request, Fault> {
-    let opcode = Opcode::from_number(*opcode)
-        .filter(|opcode| opcode.may_be_forwarded())
-        .ok_or_else(|| FaultKind::Denied.because(format!("opcode {opcode} cannot be forwarded")))?;
-    Request::decode(opcode, body).map_err(|error| super::session::undecodable(opcode, &error))
-}
 
 impl Context<'_> {
     pub(super) fn join_as_apiserver(&self, url: String) -> Handled {

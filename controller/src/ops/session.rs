@@ -142,7 +142,7 @@ impl Context<'_> {
             self.shared.quotas.admit(&claims.user, self.session.limits.max_request_rate)?;
         }
         self.session.actor = Some(Actor { user: claims.user.clone(), admin: claims.admin });
-        super::apiservers::unwrap_forwarded(forward)
+        decode_forwarded(forward)
     }
 
     fn run(&mut self, call: Call, request: Request) {
@@ -397,8 +397,16 @@ impl Context<'_> {
     }
 }
 
+/// Decodes the request that an API server has forwarded.
+fn decode_forwarded(Forward { opcode, body, .. }: &Forward) -> Result<Request, Fault> {
+    let opcode = Opcode::from_number(*opcode)
+        .filter(|opcode| opcode.may_be_forwarded())
+        .ok_or_else(|| FaultKind::Denied.because(format!("opcode {opcode} cannot be forwarded")))?;
+    Request::decode(opcode, body).map_err(|error| undecodable(opcode, &error))
+}
+
 /// A request from a newer program is refused whole, since skipping a part would change its meaning.
-pub(super) fn undecodable(opcode: Opcode, error: &DecodeError) -> Fault {
+fn undecodable(opcode: Opcode, error: &DecodeError) -> Fault {
     let name = opcode.name();
     match error {
         DecodeError::Unknown(..) => FaultKind::Unsupported.because(format!(

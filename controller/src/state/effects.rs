@@ -6,11 +6,11 @@ use xce_model::allocations::Allocations;
 use xce_model::event::{Event, EventKind};
 use xce_model::job::{AttemptInfo, Environment};
 use xce_model::scheduler_interface::Change;
+use xce_model::text::clip;
 use xce_model::{AttemptId, JobId, Timestamp};
 use xce_protocol::message::{Action, Order};
 
 use super::jobs::Job;
-use super::jobs::view::clip;
 
 /// What the world must be told after a record. Only a leader acts on the orders.
 #[derive(Debug, Default)]

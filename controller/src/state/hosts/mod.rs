@@ -13,7 +13,7 @@ use xce_model::event::EventKind;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::host::Offer;
 use xce_model::scheduler_interface::Change;
-use xce_model::text::suggestion;
+use xce_model::text::{clip, suggestion};
 use xce_model::{AttemptId, IndexSet, JobId};
 use xce_protocol::message::{HostVerb, Order, WorkerJoin};
 
@@ -21,7 +21,6 @@ pub use host::{HostConnection, HostRecord, Presence};
 pub use suspicion::Evidence;
 
 use super::effects::Publisher;
-use super::jobs::view::clip;
 
 /// The table of hosts. A host that has changed is *unsettled* until the end of the command, when
 /// its prefetch queue is checked again.

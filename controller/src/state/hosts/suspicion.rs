@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use xce_model::text::clip;
 use xce_model::{JobId, Timestamp};
 
 use super::Hosts;
 use crate::state::effects::Publisher;
-use crate::state::jobs::view::clip;
 
 /// A host is suspect after this many first failures, in the jobs of this many users, within this time.
 const FAILURES: usize = 3;

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use xce_model::indexes;
 use xce_model::job::{Ending, Exit, Outcome, Reason, StopCause};
+use xce_model::text::clip;
 use xce_model::units::{Size, Span};
 
 use super::attempt::Attempt;
 use super::member::Member;
-use super::view::{cancelled, clip};
+use super::view::cancelled;
 
 pub(super) const OUT_OF_MEMORY: &str = "out_of_memory";
 const RANGES_OF_RANKS_SHOWN: usize = 20;

@@ -8,6 +8,7 @@ use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::StepInfo;
 use xce_model::limits::{NAME_BYTES, STEPS_PER_JOB};
 use xce_model::resources::{Grant, Used};
+use xce_model::text::clip;
 use xce_model::{AttemptId, JobRef, hostlist};
 use xce_protocol::message::{NewStep, Sharing, StepId, StepMember, StepPlacement, StepShape};
 
@@ -15,7 +16,6 @@ use super::attempt::Attempt;
 use super::job::Job;
 use super::lookup::{check_element, one_element};
 use super::step_placement::{is_on_every_host, place};
-use super::view::clip;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepAllocation {

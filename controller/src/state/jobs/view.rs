@@ -2,24 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use crate::state::hosts::Hosts;
 use xce_model::job::paths::ElementPaths;
 use xce_model::job::{AttemptInfo, Exit, JobInfo, JobState, Reason};
-use xce_model::limits::LABEL_BYTES;
 use xce_model::resources::ResourceRequest;
 use xce_model::units::Gpus;
 
 use super::attempt::Attempt;
 use super::elements::{ElementResults, Status};
 use super::job::{ARRAY_HOSTS_LISTED, GANG_HOSTS_LISTED, Job};
+use crate::state::hosts::Hosts;
 
 pub fn cancelled() -> Reason {
     Reason::new("cancelled", "was cancelled")
-}
-
-/// Cuts a text that came from a worker to the limit for labels.
-pub fn clip(text: &str) -> String {
-    text[..text.floor_char_boundary(LABEL_BYTES)].into()
 }
 
 /// How a whole job ended: its highest exit, and the reason of an element that set its state.

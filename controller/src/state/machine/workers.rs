@@ -7,13 +7,13 @@ use std::collections::BTreeSet;
 use xce_model::event::EventKind;
 use xce_model::fault::Fault;
 use xce_model::job::{Ending, Outcome, StopCause};
+use xce_model::text::clip;
 use xce_model::{AttemptId, Timestamp};
 use xce_protocol::message::{Action, HostVerb, Order, Report, WorkerJoin};
 
 use super::State;
 use crate::state::cluster::Rule;
 use crate::state::hosts::HostConnection;
-use crate::state::jobs::view::clip;
 use crate::state::jobs::{MemberPhase, Pause, Status};
 
 impl State {
