@@ -830,7 +830,8 @@ xce_status xce_update(const xce_client *client,
  * for xce_update(), and NULL for any other verb.
  *
  * A job's refusal does not stop the others, and the call returns that of the lowest id. `statuses`,
- * unless it is NULL, has room for `count`, and gets each job's own.
+ * unless it is NULL, has room for `count`, and gets each job's own. If the controller is lost
+ * part of the way through, the call returns `XCE_OUTCOME_UNKNOWN`, and `statuses` says for which jobs.
  */
 xce_status xce_control_bulk(const xce_client *client,
                             const char *verb,
