@@ -115,14 +115,12 @@ impl WorkflowFolder {
         [self.absolute(path), place].into_iter().chain(target)
     }
 
-    /// Follows the links in as much of an absolute path as exists.
+    /// Follows the links in an absolute path, whose end need not exist.
     pub fn follow(&self, path: &str) -> String {
         if let Some(known) = self.followed.borrow().get(path) {
             return known.clone();
         }
-        let real = Path::new(path).ancestors().find_map(|start| {
-            Some(start.canonicalize().ok()?.join(Path::new(path).strip_prefix(start).ok()?))
-        });
+        let real = resolve_links(Path::new(path));
         let real = real.map_or_else(|| path.into(), |real| self.absolute(&real.to_string_lossy()));
         self.followed.borrow_mut().insert(path.into(), real.clone());
         real
@@ -187,6 +185,21 @@ impl WorkflowFolder {
         self.listings.borrow_mut().insert(folder.into(), Listing::clone(&listing));
         Ok(listing)
     }
+}
+
+/// A link that leads nowhere is followed too, since a step may have yet to make its target.
+fn resolve_links(path: &Path) -> Option<PathBuf> {
+    const MOST_LINKS: usize = 40;
+    let mut path = path.to_owned();
+    for _ in 0..MOST_LINKS {
+        let start = path.ancestors().find(|start| start.symlink_metadata().is_ok())?;
+        let rest = path.strip_prefix(start).ok()?;
+        if let Ok(real) = start.canonicalize() {
+            return Some(real.join(rest));
+        }
+        path = start.parent()?.join(start.read_link().ok()?).join(rest);
+    }
+    None
 }
 
 fn kind_of(path: &Path) -> Kind {

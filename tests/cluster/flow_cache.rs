@@ -79,6 +79,26 @@ fn the_file_that_a_step_has_as_stdin_is_part_of_its_key() {
     assert_eq!(read("[]", "a"), "1");
     cluster.write("a", "33");
     assert_eq!(read("[]", "a"), "33");
+    for text in ["4", "55"] {
+        cluster.write("copy.txt", text);
+        assert_eq!(read("[]", "%x.txt"), text);
+    }
+}
+
+#[test]
+fn a_link_that_leads_into_an_output_folder_counts_before_the_folder_exists() {
+    let cluster = Cluster::with_cpus(2, "");
+    std::os::unix::fs::symlink("made/file", cluster.path("link")).unwrap();
+    cluster.write(
+        "f.toml",
+        "[[step]]\nname = 'use'\nstdin = 'link'\nrun = 'cat > out'\noutputs = 'out'\n\
+         [[step]]\nname = 'make'\ninputs = 'in'\nrun = 'cp in made/file'\noutputs = 'made/'\n",
+    );
+    for text in ["1", "22", "333"] {
+        cluster.write("in", text);
+        cluster.json("flow run f.toml");
+        assert_eq!(cluster.read("out"), text);
+    }
 }
 
 #[test]

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use bstr::ByteSlice;
-use xce_model::Invalid;
+use xce_model::job::paths::ElementPaths;
 use xce_model::job::{JobSpec, NamedFile};
+use xce_model::{Invalid, JobId};
 
 use super::Expansion;
 use super::job::Commands;
@@ -195,9 +196,13 @@ impl Expansion<'_> {
     }
 }
 
-/// The file of the `stdin` option, which counts as it would after a `<` in the command.
+/// The file of the `stdin` option, which counts as it would after a `<` in the command. The
+/// job's id and its host are not known yet, so a path with one of those names no file here.
 fn stdin_of(job: &JobSpec) -> Option<Mention> {
-    let path = job.options.stdin()?.to_str().ok()?.replace("%%", "%");
+    job.options.stdin()?;
+    let user = &xce_system::user_name();
+    let paths = ElementPaths { spec: job, user, job: JobId(0), index: 0, host: "" };
+    let path = paths.stdin()?.to_str().ok()?.to_owned();
     Some(Mention {
         segments: vec![Segment::Literal(path)],
         kind: MentionKind::Read,
