@@ -74,6 +74,29 @@ fn a_queue_uses_only_its_hosts_and_groups() {
 }
 
 #[test]
+fn a_host_group_that_leaves_the_file_still_keeps_jobs_off_its_hosts() {
+    let settings = |name: &str| {
+        format!(
+            "[local_worker]\nenabled = false\n[[host_group]]\nname = '{name}'\nmembers = ['b*']"
+        )
+    };
+    let cluster = Cluster::start(&settings("bad"));
+    let _bad = cluster.worker("b1", "--cpus 1");
+    let excluding = quick(&cluster, "--require host!=@bad --require host!=other");
+    cluster.configure(&settings("flaky"));
+    cluster.ok("reload");
+    assert_eq!(host_of(&cluster.done(quick(&cluster, ""))), "b1");
+    assert_eq!(cluster.job(excluding)["state"], "pending");
+    cluster.ok(&format!("cancel {excluding}"));
+
+    cluster.ok("host reserve @flaky --time 1h");
+    cluster.configure(&settings("worn"));
+    cluster.ok("reload");
+    assert_has(&cluster.fails("submit --now --time 1m -- true"), "reserv");
+    assert_has(&cluster.fails("submit --require host!=@bad -- true"), "bad");
+}
+
+#[test]
 fn running_limits_hold_for_a_queue_a_user_and_a_group() {
     let me = own_user();
     let cluster = Cluster::with_cpus(

@@ -40,6 +40,8 @@ pub enum Rule {
     FirstFailuresAreTraced,
     /// The times of faults are kept, for goodput.
     GoodputIsCounted,
+    /// A host group that leaves the file stays for the jobs and reservations that name it.
+    HostGroupsOutlastTheFile,
 }
 
 impl Rule {
@@ -59,6 +61,7 @@ impl Rule {
             | Self::MemoryIsSized
             | Self::FirstFailuresAreTraced
             | Self::GoodputIsCounted
+            | Self::HostGroupsOutlastTheFile
             | Self::RestartsAreQuick
             | Self::FairShareWeighsAllResources => 2,
         }

@@ -9,6 +9,7 @@ use xce_model::cluster::{ClusterConf, QueueConf, QueueInfo, Reservation, Resourc
 use xce_model::event::EventKind;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::hostlist::{check_groups, is_pattern};
+use xce_model::job::Options;
 use xce_model::scheduler_interface::Change;
 use xce_model::text::suggestion;
 use xce_model::user_policy::is_root;
@@ -89,9 +90,17 @@ impl ClusterSettings {
         &mut self,
         mut conf: ClusterConf,
         jobs: &Jobs,
+        keeps_host_groups: bool,
         out: &mut Publisher,
     ) -> bool {
         self.file_digest = Some(Digest::of(&conf));
+        // Without its group, an exclusion or a reservation would silently stop keeping jobs off the hosts.
+        for group in self.conf.host_groups.iter().filter(|_| keeps_host_groups) {
+            let is_removed = conf.host_groups.iter().all(|new| new.name != group.name);
+            if is_removed && self.is_named(&format!("@{}", group.name), jobs) {
+                conf.host_groups.push(group.clone());
+            }
+        }
         for switches in self.switches.values_mut() {
             switches.retired = false;
         }
@@ -118,6 +127,20 @@ impl ClusterSettings {
             self.set_conf(conf, out);
         }
         is_new
+    }
+
+    /// Whether a reservation or a live job has this entry in a list of hosts.
+    fn is_named(&self, entry: &str, jobs: &Jobs) -> bool {
+        let names_it = |options: &Options| {
+            options.requirements().any(|it| it.is_on_hosts() && it.values.has(entry))
+        };
+        let mut live = jobs.table().by_id().values().filter(|job| job.ended_at.is_none());
+        self.reservations.iter().any(|reservation| reservation.hosts.has(entry))
+            || live.any(|job| {
+                let mut overrides =
+                    job.progress().into_iter().flat_map(|it| it.variants.overrides());
+                names_it(&job.spec.options) || overrides.any(names_it)
+            })
     }
 
     fn set_conf(&mut self, conf: ClusterConf, out: &mut Publisher) {

@@ -86,6 +86,10 @@ impl Variants {
         self.all.get(number.checked_sub(1)? as usize)
     }
 
+    pub fn overrides(&self) -> impl Iterator<Item = &Options> {
+        self.all.iter().map(|variant| &variant.overrides)
+    }
+
     pub fn number_of(&self, element: u32) -> u32 {
         self.index.as_ref().and_then(|index| index.by_element.get(&element).copied()).unwrap_or(0)
     }

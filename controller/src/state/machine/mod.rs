@@ -50,7 +50,7 @@ pub use calls::CALL_BLOCK;
 pub use load::LoadSamples;
 pub use submit::{Preview, request_digest};
 
-use super::cluster::{Cluster, MemberChange, ProvisionChange, TrustChange};
+use super::cluster::{Cluster, MemberChange, ProvisionChange, Rule, TrustChange};
 use super::command::{Audited, Command, LogRecord};
 use super::effects::{Effects, Publisher};
 use super::hosts::{Hosts, Presence};
@@ -194,7 +194,8 @@ impl State {
         if conf.provisioners != old.provisioners {
             self.cluster.provisions.forget_failures();
         }
-        if self.cluster.settings.configure(conf, &self.jobs, &mut self.out) {
+        let keeps_host_groups = self.cluster.follows(Rule::HostGroupsOutlastTheFile);
+        if self.cluster.settings.configure(conf, &self.jobs, keeps_host_groups, &mut self.out) {
             self.hosts.unsettle_prefetch_queues();
             self.renew_budgets();
         }
