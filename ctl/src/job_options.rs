@@ -28,7 +28,7 @@ impl JobOptions {
     pub fn parse(&self) -> Result<Options, Invalid> {
         let mut options = Options::default();
         for (syntax, value) in &self.given {
-            options.set(syntax.parse(value.as_deref().map(OsStrExt::as_bytes))?);
+            options.add(syntax.parse(value.as_deref().map(OsStrExt::as_bytes))?)?;
         }
         if let Some(path) = &self.input_file {
             options.set(JobOption::Input(read_at_most(path, FUNCTION_INPUT_BYTES)?.into()));

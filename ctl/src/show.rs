@@ -142,7 +142,7 @@ fn flag(option: &JobOption, job: &JobInfo) -> Option<String> {
         | O::Image(_)
         | O::Function(_) => return None,
         O::Array(array) => return Some(format!("--array {}", array.format(20))),
-        O::Require(requirement) => return Some(format!("--require {requirement}")),
+        O::Require(requirement) => return Some(format!("--require {}", requirement.abridged())),
         O::Begin(when) => ("begin", Some(local_time(when.resolve(job.submitted_at)).into())),
         _ => option.spelling()?,
     };

@@ -24,7 +24,7 @@ pub fn parse(given: GivenOptions) -> Result<Options, Invalid> {
     for (name, value) in given {
         let syntax = OptionSyntax::find(&name)?;
         match value {
-            OptionValue::Written(bytes) => options.set(syntax.parse(Some(&bytes))?),
+            OptionValue::Written(bytes) => options.add(syntax.parse(Some(&bytes))?)?,
             OptionValue::Json(text) => {
                 let value = serde_json::from_str(&text).map_err(|why| invalid!("{name}: {why}"))?;
                 options.extend(parse_options(syntax, &value)?);

@@ -115,7 +115,8 @@ impl Expansion<'_> {
             if let Some(file) = file {
                 implied = file.map(|path| Located { text: self.folder.normal(path), at: *at });
             }
-            if is_default { &mut job.options } else { &mut own_options }.set(option);
+            let options = if is_default { &mut job.options } else { &mut own_options };
+            options.add(option).map_err(error_at(*at))?;
         }
         job.options.amend(&own_options);
         job.options.extend([

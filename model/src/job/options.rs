@@ -212,6 +212,21 @@ impl Options {
         list.push(option);
     }
 
+    /// Adds the next option of a list that a user wrote. This differs from [`Self::set`] only in that
+    /// exclusions add up, since a job must not run where the first of two has forbidden it to.
+    pub fn add(&mut self, mut option: JobOption) -> Result<(), crate::Invalid> {
+        if let JobOption::Require(new) = &mut option
+            && new.negated
+            && let Some(old) = self.requirements().find(|it| it.negated && it.label == new.label)
+        {
+            let further = new.values.iter().filter(|value| !old.values.has(value));
+            new.values = Vec::from_iter(old.values.iter().chain(further).cloned()).into();
+            option.check()?;
+        }
+        self.set(option);
+        Ok(())
+    }
+
     /// Sets options on a job that already has its own. Each also takes the place of one that it
     /// excludes, so that `--mem-per-node` can be given to a job that had `--mem`.
     pub fn amend(&mut self, changes: &Self) {

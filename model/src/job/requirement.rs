@@ -69,13 +69,30 @@ impl std::fmt::Display for Requirement {
 mod tests {
     use super::*;
     use crate::Invalid;
-    use crate::job::{JobOption, parse_option};
+    use crate::job::{JobOption, Options, parse_option};
 
     fn parse(text: &str) -> Result<Requirement, Invalid> {
         match parse_option("require", Some(text.as_bytes()))? {
             JobOption::Require(requirement) => Ok(*requirement),
             other => panic!("{other:?} is no requirement"),
         }
+    }
+
+    #[test]
+    fn exclusions_in_one_list_add_up_and_a_later_list_replaces_them() {
+        let list = |texts: &[&str]| {
+            let mut options = Options::default();
+            for text in texts {
+                options.add(JobOption::Require(parse(text).unwrap().into())).unwrap();
+            }
+            options
+        };
+        let shown =
+            |options: &Options| Vec::from_iter(options.requirements().map(|it| it.to_string()));
+        let mut options = list(&["host!=a,b", "rack!=1", "host=c", "host!=b,d"]);
+        assert_eq!(shown(&options), ["rack!=1", "host=c", "host!=a,b,d"]);
+        options.amend(&list(&["host!=e"]));
+        assert_eq!(shown(&options), ["rack!=1", "host=c", "host!=e"]);
     }
 
     #[test]

@@ -195,7 +195,7 @@ fn parse_directive(line: &[u8], options: &mut Options) -> Result<(), Invalid> {
                 syntax.name
             ));
         }
-        options.set(syntax.parse(value)?);
+        options.add(syntax.parse(value)?)?;
         if options.iter().len() > JOB_OPTIONS {
             return options.check();
         }

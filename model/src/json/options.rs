@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::Invalid;
-use crate::job::{JobOption, OptionSyntax};
+use crate::job::{JobOption, OptionSyntax, Options};
 
 /// JSON does not tell 2 from 2.0.
 pub fn whole(value: &Value) -> Option<u64> {
@@ -38,5 +38,9 @@ pub fn parse_options(syntax: &OptionSyntax, value: &Value) -> Result<Vec<JobOpti
         (Some("TIME"), Value::Number(_)) => vec![plain(value) + "s"],
         _ => vec![plain(value)],
     };
-    spellings.iter().map(|text| syntax.parse(Some(text.as_bytes()))).collect()
+    let mut options = Options::default();
+    for text in spellings {
+        options.add(syntax.parse(Some(text.as_bytes()))?)?;
+    }
+    Ok(Vec::from_iter(options))
 }
