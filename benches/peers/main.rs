@@ -20,8 +20,6 @@ use slurm::Slurm;
 use xce::Xce;
 
 const ROUNDS: usize = 5;
-/// The spawn loop varies by more from round to round than XCE differs from it.
-const ARRAY_ROUNDS: usize = 15;
 const TASKS: u32 = 10_000;
 const HOPS: u32 = 200;
 const CALLS: usize = 40;
@@ -75,12 +73,8 @@ type Side<'a> = (&'a str, Box<dyn Fn() -> f64 + 'a>);
 
 /// Ratios are to the first side, round by round.
 fn compare(title: &str, decimals: usize, sides: Vec<Side>) {
-    compare_in(ROUNDS, title, decimals, sides);
-}
-
-fn compare_in(rounds: usize, title: &str, decimals: usize, sides: Vec<Side>) {
     let mut samples = vec![Vec::new(); sides.len()];
-    for _ in 0..rounds {
+    for _ in 0..ROUNDS {
         sides.iter().zip(&mut samples).for_each(|((_, measure), own)| own.push(measure()));
     }
     println!("{title}; and the ratio to {}", sides[0].0);
@@ -124,8 +118,7 @@ fn arrays(slots: u32, tasks: u32) {
         let tasks = tasks.min(scheduler.most_tasks());
         sides.push(rate(scheduler.name(), tasks, move || scheduler.array(tasks)));
     }
-    let title = format!("An array of {tasks} /bin/true on {slots} slots");
-    compare_in(ARRAY_ROUNDS, &format!("{title}, in {ARRAY_ROUNDS} rounds, tasks/s"), 0, sides);
+    compare(&format!("An array of {tasks} /bin/true on {slots} slots, tasks/s"), 0, sides);
 }
 
 fn harder_ways(tasks: u32) {
