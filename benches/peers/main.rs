@@ -73,8 +73,12 @@ type Side<'a> = (&'a str, Box<dyn Fn() -> f64 + 'a>);
 
 /// Ratios are to the first side, round by round.
 fn compare(title: &str, decimals: usize, sides: Vec<Side>) {
+    compare_in(ROUNDS, title, decimals, sides);
+}
+
+fn compare_in(rounds: usize, title: &str, decimals: usize, sides: Vec<Side>) {
     let mut samples = vec![Vec::new(); sides.len()];
-    for _ in 0..ROUNDS {
+    for _ in 0..rounds {
         sides.iter().zip(&mut samples).for_each(|((_, measure), own)| own.push(measure()));
     }
     println!("{title}; and the ratio to {}", sides[0].0);
