@@ -32,6 +32,10 @@ const FRAMES_PER_TURN: usize = 64;
 /// An endpoint is not read while it has this many bytes of unanswered requests, or unread answers.
 const OPEN_BYTES: usize = FRAME_BYTES;
 const BACKLOG_BYTES: usize = 1 << 20;
+/// An answer that may be delayed waits this long for each open connection, since a busy controller takes about that long
+/// to get round to each worker again.
+const DELAY_PER_CONNECTION: Duration = Duration::from_micros(50);
+const LONGEST_DELAY: Duration = Duration::from_secs(1);
 
 pub enum FromController {
     /// The body of a frame.
@@ -130,6 +134,11 @@ impl Endpoint {
         self.link.send(frame);
         self.open_requests -= 1;
         self.open_bytes -= cost;
+    }
+
+    /// How long an answer that may be delayed waits for another frame to take it along.
+    pub fn answer_delay(&self) -> Duration {
+        (DELAY_PER_CONNECTION * self.permit.open_connections() as u32).min(LONGEST_DELAY)
     }
 
     /// Tells the peer why its connection is about to close.

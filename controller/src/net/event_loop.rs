@@ -32,8 +32,6 @@ const WAKER: Token = Token(usize::MAX - 1);
 const CROWDED_HANDSHAKE_LIMIT: Duration = Duration::from_secs(2);
 /// Closing with unread input resets the connection, so a peer first gets time to read why.
 const LINGER: Duration = Duration::from_secs(1);
-/// How long an acknowledgement waits for another frame. A busy controller may take this long to fill a slot.
-const ACKNOWLEDGEMENT_DELAY: Duration = Duration::from_millis(200);
 
 pub struct EventLoop {
     poll: Poll,
@@ -193,7 +191,8 @@ impl EventLoop {
                 let Some(endpoint) = self.endpoint(to) else { return };
                 endpoint.answer(&frame, cost);
                 if may_be_delayed && !endpoint.wants_input() {
-                    self.timers.insert(self.now() + ACKNOWLEDGEMENT_DELAY, Timer::Flush(to));
+                    let delay = endpoint.answer_delay();
+                    self.timers.insert(self.now() + delay, Timer::Flush(to));
                 } else {
                     self.touch(to);
                 }
