@@ -78,6 +78,8 @@ def pending_jobs(build: Path, folder: Path, jobs: int) -> dict[str, float]:
         library, source = folder / "libxceclient.so.0", ROOT / "benches/c/submit.c"
         library.symlink_to(build / "libxceclient.so")
         flags = ["-O2", f"-I{ROOT}/include", "-pthread", "-Wl,-rpath,$ORIGIN", "-o", "submit"]
+        # An older library lacks the functions of the program's other modes.
+        flags += ["-no-pie", "-Wl,--unresolved-symbols=ignore-in-object-files"]
         controller.run("cc", *flags, str(source), library.name)
         empty, started = controller.resident_bytes(), time.monotonic()
         controller.run("./submit", str(jobs), "1000", "2")
