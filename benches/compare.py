@@ -62,11 +62,13 @@ class Controller:
 def array_rate(build: Path, folder: Path) -> dict[str, float]:
     controller = Controller(build, folder, "cpus = 2")
     try:
+        # The local worker joins only after the controller is ready.
+        controller.run("xcectl", "submit", "--wait", "--stdout", "none", "--", "/bin/true")
         started = time.monotonic()
         options = f"--wait --array 1-{ARRAY_TASKS} --stdout none -- /bin/true"
         controller.run("xcectl", "submit", *options.split())
         seconds = time.monotonic() - started
-        assert controller.count("done", "show 1") == ARRAY_TASKS
+        assert controller.count("done", "show 2") == ARRAY_TASKS
     finally:
         controller.stop()
     return {"An array on 2 slots, tasks/s": ARRAY_TASKS / seconds}
