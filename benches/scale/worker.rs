@@ -178,9 +178,11 @@ impl Worker {
             self.send(&Request::Relay(Relay { relay, result: Ok(Reply::Done) }), now);
         }
         if self.next_renewal().is_some_and(|at| at <= now) {
-            self.send_heartbeat_if_due(now);
             self.renewal_at = Some(now + Timing::default().lease() / RENEWALS);
+            // The renewal does not stand in for the heartbeat that asks for the next rest.
+            let heartbeat_at = self.heartbeat_at;
             self.send(&Request::RenewLease(None), now);
+            self.heartbeat_at = heartbeat_at;
         }
     }
 

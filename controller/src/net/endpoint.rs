@@ -35,7 +35,6 @@ const BACKLOG_BYTES: usize = 1 << 20;
 /// An answer that may be delayed waits this long for each open connection, since a busy controller takes about that long
 /// to get round to each worker again.
 const DELAY_PER_CONNECTION: Duration = Duration::from_micros(50);
-const LONGEST_DELAY: Duration = Duration::from_secs(1);
 
 pub enum FromController {
     /// The body of a frame.
@@ -74,6 +73,8 @@ pub struct Endpoint {
     pub is_readable: bool,
     pub is_queued: bool,
     pub is_closing: bool,
+    /// What the latest read has queued may wait for the answer to an open request.
+    pub may_delay_write: bool,
     is_congested: bool,
     open_requests: usize,
     open_bytes: usize,
@@ -103,6 +104,7 @@ impl Endpoint {
             is_readable: true,
             is_queued: false,
             is_closing: false,
+            may_delay_write: false,
             is_congested: false,
             open_requests: 0,
             open_bytes: 0,
@@ -137,8 +139,9 @@ impl Endpoint {
     }
 
     /// How long an answer that may be delayed waits for another frame to take it along.
-    pub fn answer_delay(&self) -> Duration {
-        (DELAY_PER_CONNECTION * self.permit.open_connections() as u32).min(LONGEST_DELAY)
+    pub fn answer_delay(&self, timing: &Timing) -> Duration {
+        let delay = DELAY_PER_CONNECTION * self.permit.open_connections() as u32;
+        delay.min(timing.heartbeat_period() / 2)
     }
 
     /// Tells the peer why its connection is about to close.
@@ -189,6 +192,9 @@ impl Endpoint {
             let outbox = routes.outbox.clone();
             self.peer = Some(Peer::new(self.id, self.address, holder, outbox, &routes.vcpus));
         } else if let Some(reply) = self.answer_heartbeat(frame.kind, timing, now) {
+            // A worker renews its lease as a rest ends, and the two answers can share a packet.
+            self.may_delay_write =
+                self.open_requests > 0 && matches!(reply, Reply::Rest(length) if !length.is_zero());
             self.link.send(&Outgoing::answer(frame.id, &Ok(reply)));
             return Ok(None);
         }

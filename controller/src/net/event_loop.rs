@@ -191,8 +191,7 @@ impl EventLoop {
                 let Some(endpoint) = self.endpoint(to) else { return };
                 endpoint.answer(&frame, cost);
                 if may_be_delayed && !endpoint.wants_input() {
-                    let delay = endpoint.answer_delay();
-                    self.timers.insert(self.now() + delay, Timer::Flush(to));
+                    self.flush_later(to);
                 } else {
                     self.touch(to);
                 }
@@ -282,7 +281,9 @@ impl EventLoop {
         };
         endpoint.is_queued = false;
         let rested_until = endpoint.rest.until;
-        let served = endpoint.read(&self.routes, &self.timing, now).and_then(|()| endpoint.write());
+        let read = endpoint.read(&self.routes, &self.timing, now);
+        let is_delayed = std::mem::take(&mut endpoint.may_delay_write);
+        let served = read.and_then(|()| if is_delayed { Ok(()) } else { endpoint.write() });
         if let Err(error) = served {
             return self.handle_failure(id, error);
         }
@@ -296,9 +297,17 @@ impl EventLoop {
         if endpoint.wants_input() {
             self.touch(id);
         }
+        if is_delayed {
+            self.flush_later(id);
+        }
         if has_cut_its_rest_short {
             self.check_silence_at(id, now + self.timing.silence_limit());
         }
+    }
+
+    fn flush_later(&mut self, id: EndpointId) {
+        let delay = self.endpoints[id.slot].answer_delay(&self.timing);
+        self.timers.insert(self.now() + delay, Timer::Flush(id));
     }
 
     fn handle_failure(&mut self, id: EndpointId, error: LinkError) {
