@@ -109,6 +109,15 @@ fn attempts_tell_what_they_used() {
 }
 
 #[test]
+fn exclusions_add_up() {
+    let cluster = Cluster::without_workers("");
+    build(&cluster, C, "tests/cluster/c/exclusions.c");
+    run_checked(&cluster, "./exclusions", 0);
+    assert_has(&cluster.ok("show 1"), "host!=n1,n2");
+    assert_has(&cluster.ok("show 2"), "host!=n3,n4");
+}
+
+#[test]
 fn the_graph_example_sorts() {
     let cluster = Cluster::with_cpus(2, "");
     build(&cluster, C, "examples/c/graph.c");

@@ -214,11 +214,11 @@ fn statuses_of(ids: &[u64], done: &Result<Controlled, Error>) -> Vec<xce_status>
 
 /// Parses job options that are written as `name=value`.
 pub(super) fn parse_settings(settings: Vec<&[u8]>) -> Result<Options, xce_model::Invalid> {
-    settings
-        .into_iter()
-        .map(split_setting)
-        .map(|(name, value)| parse_option(&name, value))
-        .collect()
+    let mut options = Options::default();
+    for (name, value) in settings.into_iter().map(split_setting) {
+        options.add(parse_option(&name, value)?)?;
+    }
+    Ok(options)
 }
 
 #[cfg(test)]

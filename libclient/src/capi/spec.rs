@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 
 use xce_model::invalid;
-use xce_model::job::{JobScript, JobSpec, Options, parse_option};
+use xce_model::job::{JobScript, JobSpec, parse_option};
 use xce_model::text::printable;
 
 use super::pointers::{CText, required, strings, values};
@@ -110,8 +110,8 @@ pub unsafe extern "C" fn xce_job_spec_set(
     guard(|| {
         let spec = required(spec, "spec")?;
         let option = parse_option(&option.string()?, value.optional_bytes())?;
-        spec.0.options.amend(&Options::from_iter([option]));
-        Ok(())
+        spec.0.options.retain(|old| !option.excludes(old));
+        Ok(spec.0.options.add(option)?)
     })
 }
 
