@@ -565,11 +565,8 @@ const char *xce_job_queue(const xce_job *job);
 const char *xce_job_host(const xce_job *job, size_t position);
 
 /**
- * Why the job waits or why it ended, as one word for programs, or NULL. The codes for an end are
- * "exit", "signal", "time_limit", "out_of_memory", "host_lost", "launch_failed",
- * "dependency_failed" and "cancelled"; "drained", "preempted" and "requeued" for an attempt that
- * XCE stopped; "resized" and "job_over" in a parallel job; and "cached" and "bad_output" for a
- * workflow's step or a function. More may be added.
+ * Why the job waits or why it ended, as one word for programs, or NULL. The manual lists the
+ * codes for an end, such as "exit", "time_limit" and "out_of_memory". More may be added.
  */
 const char *xce_job_reason_code(const xce_job *job);
 

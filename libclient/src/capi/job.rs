@@ -148,11 +148,8 @@ pub extern "C" fn xce_job_host(job: Option<&xce_job>, position: usize) -> *const
     c_pointer(job.and_then(|job| job.hosts.get(position)))
 }
 
-/// Why the job waits or why it ended, as one word for programs, or NULL. The codes for an end are
-/// "exit", "signal", "time_limit", "out_of_memory", "host_lost", "launch_failed",
-/// "dependency_failed" and "cancelled"; "drained", "preempted" and "requeued" for an attempt that
-/// XCE stopped; "resized" and "job_over" in a parallel job; and "cached" and "bad_output" for a
-/// workflow's step or a function. More may be added.
+/// Why the job waits or why it ended, as one word for programs, or NULL. The manual lists the
+/// codes for an end, such as "exit", "time_limit" and "out_of_memory". More may be added.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_reason_code(job: Option<&xce_job>) -> *const c_char {
     c_pointer(job.and_then(|job| job.reason_code.as_ref()))
