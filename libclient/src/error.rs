@@ -23,7 +23,10 @@ pub enum Error {
     #[error("the request was sent but not answered, so it may or may not have been done: {0}")]
     OutcomeUnknown(Box<Error>),
     /// A verb on many jobs failed after the controller had answered for the first of them.
-    #[error("only the first {jobs} jobs are known to have been dealt with: {cause}")]
+    #[error(
+        "only the first {jobs} jobs were answered for, with {} refusals among them: {cause}",
+        answer.refused.len()
+    )]
     Partial { jobs: usize, answer: Controlled, cause: Box<Error> },
     #[error(transparent)]
     Refused(#[from] Fault),
