@@ -197,7 +197,9 @@ fn resolve_links(path: &Path) -> Option<PathBuf> {
         if let Ok(real) = start.canonicalize() {
             return Some(real.join(rest));
         }
-        path = start.parent()?.join(start.read_link().ok()?).join(rest);
+        let target = start.parent()?.join(start.read_link().ok()?).join(rest);
+        // A slash at the end would hide that the target is itself a link that leads nowhere.
+        path = target.components().collect();
     }
     None
 }

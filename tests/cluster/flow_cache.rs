@@ -88,7 +88,9 @@ fn the_file_that_a_step_has_as_stdin_is_part_of_its_key() {
 #[test]
 fn a_link_that_leads_into_an_output_folder_counts_before_the_folder_exists() {
     let cluster = Cluster::with_cpus(2, "");
-    std::os::unix::fs::symlink("made/file", cluster.path("link")).unwrap();
+    for (link, target) in [("link", "between"), ("between", "made/file")] {
+        std::os::unix::fs::symlink(target, cluster.path(link)).unwrap();
+    }
     cluster.write(
         "f.toml",
         "[[step]]\nname = 'use'\nstdin = 'link'\nrun = 'cat > out'\noutputs = 'out'\n\
