@@ -7,6 +7,7 @@ use bstr::ByteSlice;
 use xce_model::job::paths::Destination;
 use xce_model::job::{Counts, JobDetail, JobInfo, JobState};
 use xce_model::json::{ToJson, Value};
+use xce_model::limits::CHUNK_BYTES;
 use xce_model::notify::{NotifyConf, NotifyEvent};
 use xce_model::text::printable;
 use xce_model::units::Span;
@@ -275,6 +276,10 @@ fn end_of_log(access: &Path, job: JobRef, attempt: u32, stream: usize) -> Option
         tail: Some(LOG_BYTES),
     };
     let Reply::Output(Some(chunk)) = ask(access, Request::Output(read))? else { return None };
+    // A worker that is too old for `tail` has sent the start of a long log.
+    if chunk.bytes.len() >= CHUNK_BYTES {
+        return None;
+    }
     // A progress bar redraws its line, of which only the last state is of interest.
     let lines = chunk
         .bytes
