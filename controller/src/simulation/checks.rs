@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::Serialize;
+use xce_model::resources::{Capacity, Resource};
 use xce_model::{AttemptId, BString, JobId};
 use xce_protocol::codec;
 use xce_protocol::message::{Fence, JobLaunch};
@@ -40,6 +41,11 @@ impl Applied {
             Archived::Job(job, _) => Some((job.id, job.spec.name().into())),
             _ => None,
         });
+        let is_a_host_over_committed = allocations.hosts.iter().any(|host| {
+            [Resource::Cpus, Resource::Mem, Resource::Gpus]
+                .into_iter()
+                .any(|kind| host.used.resources.amount(kind) > host.offer.amount(kind))
+        });
         let mut shared = allocations.shared_used.iter().zip(&allocations.conf.resources);
         Self {
             epoch: state.cluster().epoch(),
@@ -48,10 +54,7 @@ impl Applied {
             members: state.cluster().members().clone(),
             level: state.cluster().level(),
             ended: ended.collect(),
-            is_over_committed: allocations
-                .hosts
-                .iter()
-                .any(|host| host.used.resources.cpus > host.offer.cpus)
+            is_over_committed: is_a_host_over_committed
                 || shared.any(|(used, resource)| *used > resource.count),
         }
     }
@@ -189,6 +192,12 @@ impl Checks {
         let is_first = self.started.insert((epoch, id));
         self.require(is_first, || format!("attempt {id} started twice"));
         self.require(used <= cpus, || format!("attempt {id} over-committed its worker"));
+        if plan.spec.options.gpus_per_node().is_some() {
+            self.count("attempts with GPUs");
+        }
+        if plan.spec.options.nodes().is_some() {
+            self.count("attempts of parallel jobs");
+        }
         if plan.spec.options.begin().is_some() {
             let waited = now - self.submitted_at[plan.spec.name()];
             self.shortest_delay =
@@ -258,8 +267,10 @@ impl Simulation {
         // A controller that starts cannot tell a step of its clock from time that it was away.
         let restarts =
             [Fault::Crash, Fault::Blackout, Fault::Restart, Fault::Members, Fault::Recovery];
-        if !restarts.iter().any(|fault| self.faults.contains(fault)) {
-            let waited = checks.shortest_delay.unwrap_or(BEGIN_DELAY);
+        if !restarts.iter().any(|fault| self.faults.contains(fault))
+            && let Some(waited) = checks.shortest_delay
+        {
+            checks.count("start delays checked");
             checks
                 .require(waited >= BEGIN_DELAY * 3 / 4, || format!("a job began after {waited:?}"));
         }

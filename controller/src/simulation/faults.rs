@@ -166,11 +166,12 @@ impl Simulation {
         let nodes = ((0..self.controllers.len()).map(Node::Controller))
             .chain((0..self.workers.len()).map(Node::Worker))
             .chain((0..self.clients.len()).map(Node::Client));
-        let (inside, io): (Vec<_>, Vec<_>) =
+        let (inside, outside): (Vec<_>, Vec<_>) =
             nodes.partition(|&node| node == Node::Controller(victim) || self.one_in(3));
         let (outwards, inwards) =
             self.pick(&[(true, true), (true, true), (true, false), (false, true)]);
-        for (one, other) in inside.iter().flat_map(|&one| io.iter().map(move |&other| (one, other)))
+        for (one, other) in
+            inside.iter().flat_map(|&one| outside.iter().map(move |&other| (one, other)))
         {
             for (from, to) in
                 outwards.then_some((one, other)).into_iter().chain(inwards.then_some((other, one)))

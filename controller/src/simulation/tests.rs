@@ -22,12 +22,6 @@ fn chosen_seeds() -> Option<Range<u64>> {
     })
 }
 
-/// In this seed, a worker's join arrives after its next one.
-#[test]
-fn an_overtaken_join_loses_no_attempt() {
-    assert_eq!(run(9072, None).err(), None);
-}
-
 #[test]
 fn every_seed_keeps_the_promises() {
     let (mut totals, mut failures) = (BTreeMap::new(), Vec::new());
@@ -46,6 +40,9 @@ fn every_seed_keeps_the_promises() {
     assert!(failures.is_empty(), "{} failed:\n{}", failures.len(), failures.join("\n"));
     for what in [
         "attempts",
+        "attempts with GPUs",
+        "attempts of parallel jobs",
+        "start delays checked",
         "snapshots fetched",
         "controllers added",
         "controllers removed",

@@ -172,3 +172,29 @@ impl HostRecord {
         Err(kind.because(format!("another worker is running under the name {}", join.name)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_join_that_a_later_one_has_overtaken_is_refused() {
+        let join = |session, sequence| WorkerJoin {
+            name: "n1".into(),
+            session,
+            incarnation: Incarnation { folder: 1, boot: 1 },
+            offer: Offer::default(),
+            attempts: Default::default(),
+            draining: false,
+            unhealthy: None,
+            release: String::new(),
+            unadopted: Vec::new(),
+            sequence,
+        };
+        let host = HostRecord { join_sequence: 2, ..HostRecord::unseen(&join(7, 2)) };
+        assert_eq!(host.check_duplicate_worker(&join(7, 1)).unwrap_err().kind, FaultKind::Again);
+        assert_eq!(host.check_duplicate_worker(&join(7, 3)), Ok(()));
+        // A restarted worker counts its joins afresh.
+        assert_eq!(host.check_duplicate_worker(&join(8, 1)), Ok(()));
+    }
+}
