@@ -12,8 +12,8 @@ use crate::digest_of;
 /// A file, or a folder and all that is in it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Content {
-    /// The entries by relative path, in order. The first is the file or folder itself, and has an
-    /// empty path.
+    /// The entries by relative path, in the order of `Path`. The first is the file or folder
+    /// itself, and has an empty path.
     pub(crate) entries: Vec<(BString, Entry)>,
 }
 
@@ -47,18 +47,21 @@ impl Content {
     /// Returns `None` if links are in the way, as a link's digest depends on where the walk began.
     pub(crate) fn part(&self, name: &str) -> Option<Option<Self>> {
         let name = Path::new(name);
+        let start = self.entries.partition_point(|(path, _)| as_path(path) < name);
+        let (before, rest) = self.entries.split_at(start);
+        // A link has no entries below it, so a link on the way to `name` is the last one before.
+        if let Some((link, Entry::Link { .. })) = before.last()
+            && name.starts_with(as_path(link))
+        {
+            return None;
+        }
         let mut entries = Vec::new();
-        for (path, entry) in &self.entries {
-            let path = Path::new(std::ffi::OsStr::from_bytes(path));
-            let is_link = matches!(entry, Entry::Link { .. });
-            match path.strip_prefix(name) {
-                Ok(below) if !is_link => {
-                    entries.push((below.as_os_str().as_bytes().into(), entry.clone()));
-                }
-                Ok(_) => return None,
-                Err(_) if is_link && name.starts_with(path) => return None,
-                Err(_) => {}
+        for (path, entry) in rest {
+            let Ok(below) = as_path(path).strip_prefix(name) else { break };
+            if matches!(entry, Entry::Link { .. }) {
+                return None;
             }
+            entries.push((below.as_os_str().as_bytes().into(), entry.clone()));
         }
         Some((!entries.is_empty()).then_some(Self { entries }))
     }
@@ -77,5 +80,9 @@ impl Content {
 
 /// Where an entry of the file or folder at `root` lies.
 pub(crate) fn locate(root: &Path, name: &[u8]) -> PathBuf {
-    if name.is_empty() { root.into() } else { root.join(std::ffi::OsStr::from_bytes(name)) }
+    if name.is_empty() { root.into() } else { root.join(as_path(name)) }
+}
+
+fn as_path(name: &[u8]) -> &Path {
+    Path::new(std::ffi::OsStr::from_bytes(name))
 }

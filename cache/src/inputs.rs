@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use walkdir::WalkDir;
+use xce_model::JobId;
 use xce_model::job::{Digest, Expected, ExpectedContent, Files, FlowId, NamedFile};
 use xce_model::text::printable;
 use xce_model::units::Span;
@@ -14,7 +15,7 @@ use xce_model::units::Span;
 use crate::dependencies::{Changes, is_named_file};
 use crate::lag::{Survey, refresh_folder_of};
 use crate::{
-    ContentHasher, Dependencies, Error, LAG_LIMIT, Result, Sighting, Store, shown, tree,
+    ContentHasher, Dependencies, Error, LAG_LIMIT, Receipt, Result, Sighting, Store, shown, tree,
     wait_for_view,
 };
 
@@ -67,8 +68,10 @@ impl<'a> Inputs<'a> {
             made: Vec::new(),
             within: HashMap::new(),
         };
+        // A receipt lists a whole folder, of which a step may read thousands of files.
+        let mut receipts = HashMap::new();
         for expected in &files.expected {
-            inputs.await_input(hasher, expected, stage)?;
+            inputs.await_input(hasher, expected, stage, &mut receipts)?;
         }
         let outputs = files.outputs.iter().map(|output| &output.path).zip(&files.output_versions);
         let named = files.named.iter().filter_map(|it| Some((&it.path, it.version.as_ref()?)));
@@ -121,6 +124,7 @@ impl<'a> Inputs<'a> {
         hasher: &mut ContentHasher,
         expected: &Expected,
         stage: FlowId,
+        receipts: &mut HashMap<JobId, Option<Receipt>>,
     ) -> Result<()> {
         let (files, store, deadline) = (self.files, hasher.store, Instant::now() + LAG_LIMIT);
         let Some(name) = files.inputs.get(expected.input as usize) else { return Ok(()) };
@@ -131,7 +135,9 @@ impl<'a> Inputs<'a> {
             }
             ExpectedContent::Pending(step, output) => {
                 let job = step.job(stage);
-                let receipt = store.await_receipt(&files.run, job, deadline, hasher.must_stop);
+                let receipt = receipts.entry(job).or_insert_with(|| {
+                    store.await_receipt(&files.run, job, deadline, hasher.must_stop)
+                });
                 let made = receipt.as_ref().and_then(|receipt| {
                     let content = receipt.contents.as_ref()?.get(output as usize)?;
                     Some((receipt.sightings.get(output as usize)?, content))
@@ -149,6 +155,7 @@ impl<'a> Inputs<'a> {
                     Some(None) => {
                         return Err(Error(format!("job {job} did not make {}", printable(name))));
                     }
+                    None if self.readings.contains_key(Path::new(output)) => return Ok(()),
                     None => (output.into(), content.digest(), seen.at),
                 }
             }

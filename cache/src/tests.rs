@@ -182,6 +182,31 @@ fn a_folder_counts_by_what_its_links_lead_to_even_if_they_loop() {
 }
 
 #[test]
+fn a_part_of_a_folder_is_what_hashing_that_part_gives() {
+    let (bench, mut never) = (Bench::new("out/"), || false);
+    // As bytes, `a-b` and `a.b` would sort between `a` and `a/b`.
+    for folder in ["out/a/b", "out/a-b", "out/c"] {
+        fs::create_dir_all(bench.path(folder)).unwrap();
+    }
+    for file in ["out/a/b/x", "out/a/y", "out/a-b/x", "out/a.b", "out/c.d", "out/z"] {
+        bench.write(file, file);
+    }
+    symlink("../a", bench.path("out/c/link")).unwrap();
+    let mut hasher = ContentHasher::new(&bench.store, &mut never);
+    let whole = hasher.hash_path(&bench.path("out")).unwrap();
+    for name in ["a", "a/b", "a/b/x", "a/y", "a-b", "a-b/x", "a.b", "c.d", "z"] {
+        let part = hasher.hash_path(&bench.path("out").join(name)).unwrap();
+        assert_eq!(whole.part(name), Some(Some(part)), "{name}");
+    }
+    for missing in ["0", "a/c", "c/m", "zz"] {
+        assert_eq!(whole.part(missing), Some(None), "{missing}");
+    }
+    for linked in ["c", "c/link", "c/link/b/x"] {
+        assert_eq!(whole.part(linked), None, "{linked}");
+    }
+}
+
+#[test]
 fn a_view_shows_what_was_seen_or_anything_later() {
     let bench = Bench::new("out");
     let (path, survey) = (bench.path("in"), bench.store.survey(&bench.path("in")));
