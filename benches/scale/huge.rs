@@ -66,7 +66,8 @@ impl Fleet {
         for (number, frame) in transport.receive(POLL) {
             let frame = frame.expect("the controller has dropped a worker");
             self.serve(number, transport, |worker, shared| {
-                worker.handle_frame(&frame, shared, Instant::now()).unwrap()
+                let handled = worker.handle_frame(&frame, shared, Instant::now());
+                assert!(handled.is_ok(), "a worker was turned away: {:?}", frame.answer());
             });
         }
         let now = Instant::now();
@@ -132,6 +133,7 @@ fn rejoin(cluster: &Cluster, fleet: &mut Fleet, leader: &EmbeddedController) {
     fleet.timers.clear();
     let (mut transport, hosts) = (leader.transport().unwrap(), fleet.workers.len() as u64);
     measure(cluster, "while they join the new leader", hosts, || fleet.join(&mut transport));
+    println!("  renewals that had to be repeated: {}", fleet.shared.refused_renewals.load(Relaxed));
     assert!(count(cluster, JobState::Running) > hosts * u64::from(SLOTS) * 9 / 10);
     let info = cluster.json("cluster");
     assert_eq!((&info["hosts_ok"], count(cluster, JobState::Failed)), (&hosts.into(), 0));

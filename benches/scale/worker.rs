@@ -19,6 +19,8 @@ use xce_worker::attempts::{AttemptTable, LaunchResult};
 
 /// A worker renews its lease this many times in its length.
 const RENEWALS: u32 = 4;
+/// How soon a worker asks again for a lease that the controller was not sure enough to grant.
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 /// What all the workers of a crowd have done, and how their tasks behave.
 #[derive(Default)]
@@ -27,6 +29,7 @@ pub struct Shared {
     pub started: AtomicU64,
     pub ended: AtomicU64,
     pub stopped: AtomicU64,
+    pub refused_renewals: AtomicU64,
     /// The started members that run their job's command, of which each job has one.
     pub first_members: AtomicU64,
     /// The run time that tasks report, which decides whether the controller prefetches more.
@@ -51,6 +54,8 @@ pub struct Worker {
     /// When the next heartbeat is due, unless something is sent before.
     heartbeat_at: Instant,
     renewal_at: Option<Instant>,
+    /// The id of the last request for a renewal.
+    renewal_id: Option<u32>,
     /// A renewal waits for the end of a rest.
     rest_until: Instant,
     pub outgoing: Vec<Outgoing>,
@@ -71,6 +76,7 @@ impl Worker {
             last_id: 0,
             heartbeat_at,
             renewal_at: None,
+            renewal_id: None,
             rest_until: heartbeat_at,
             outgoing,
         }
@@ -123,6 +129,10 @@ impl Worker {
             Ok(Reply::Rest(length)) => {
                 (self.may_rest, self.rest_until) = (true, now + length);
                 self.heartbeat_at = self.heartbeat_at.max(self.rest_until);
+            }
+            Err(_) if self.renewal_id == Some(frame.id) => {
+                self.renewal_at = Some(now + RETRY_PAUSE);
+                shared.refused_renewals.fetch_add(1, Relaxed);
             }
             Ok(Reply::Redirect(_)) | Err(_) => return Err(LinkError::Closed),
             Ok(_) => {
@@ -182,7 +192,7 @@ impl Worker {
             // The renewal does not stand in for the heartbeat that asks for the next rest.
             let heartbeat_at = self.heartbeat_at;
             self.send(&Request::RenewLease(None), now);
-            self.heartbeat_at = heartbeat_at;
+            (self.heartbeat_at, self.renewal_id) = (heartbeat_at, Some(self.last_id));
         }
     }
 
