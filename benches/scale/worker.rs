@@ -16,11 +16,7 @@ use xce_protocol::message::{
 };
 use xce_protocol::net::{Frame, FrameKind, LinkError, Outgoing};
 use xce_worker::attempts::{AttemptTable, LaunchResult};
-
-/// A worker renews its lease this many times in its length.
-const RENEWALS: u32 = 4;
-/// How soon a worker asks again for a lease that the controller was not sure enough to grant.
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
+use xce_worker::lease::{RENEWALS, RETRY_PAUSE};
 
 /// What all the workers of a crowd have done, and how their tasks behave.
 #[derive(Default)]

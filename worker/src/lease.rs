@@ -14,8 +14,9 @@ use xce_model::cluster::Timing;
 use xce_protocol::message::Order;
 
 /// A lease is renewed this many times in its length.
-const RENEWALS: u32 = 4;
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
+pub const RENEWALS: u32 = 4;
+/// How soon a worker asks again for a lease that the controller was not sure enough to grant.
+pub const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 pub fn uptime() -> Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::Boottime).try_into().unwrap_or_default()
