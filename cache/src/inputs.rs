@@ -155,6 +155,7 @@ impl<'a> Inputs<'a> {
                     Some(None) => {
                         return Err(Error(format!("job {job} did not make {}", printable(name))));
                     }
+                    // The whole output has been read for an earlier input.
                     None if self.readings.contains_key(Path::new(output)) => return Ok(()),
                     None => (output.into(), content.digest(), seen.at),
                 }
